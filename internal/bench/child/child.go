@@ -12,6 +12,9 @@ import (
 	"strconv"
 	"time"
 
+	"golang.org/x/sys/unix"
+	"gvisor.dev/gvisor/pkg/rawfile"
+
 	"github.com/rtlstack/rtlstack/internal/bench/cpus"
 )
 
@@ -45,13 +48,26 @@ func (c *Conn) Send(value any) error { return c.out.Encode(value) }
 // Receive waits for a value. It returns [io.EOF] once the other end is done.
 func (c *Conn) Receive(value any) error { return c.in.Decode(value) }
 
+// requestReader gives up its processor at once while it waits. A plain read would
+// keep the child's only one for 10 ms, at the start of each measurement. Waiting in
+// Go's poller would instead add a system call to each of fdbased's sleeps.
+type requestReader struct{}
+
+func (requestReader) Read(p []byte) (int, error) {
+	for {
+		if _, errno := rawfile.BlockingPoll(&rawfile.PollEvent{Events: unix.POLLIN}, 1, nil); errno != unix.EINTR {
+			return os.Stdin.Read(p)
+		}
+	}
+}
+
 // Play plays a role and exits if this process is a child, and otherwise returns.
 func Play(roles ...Role) {
 	for _, role := range roles {
 		if role.Name != os.Getenv(roleVariable) {
 			continue
 		}
-		err := role.Play(&Conn{json.NewDecoder(os.Stdin), json.NewEncoder(os.NewFile(answerFD, "answers"))})
+		err := role.Play(&Conn{json.NewDecoder(requestReader{}), json.NewEncoder(os.NewFile(answerFD, "answers"))})
 		if err != nil && !errors.Is(err, io.EOF) {
 			fmt.Fprintf(os.Stderr, "%s: %v\n", role.Name, err)
 			os.Exit(1)
