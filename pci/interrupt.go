@@ -59,7 +59,21 @@ func (d *vfioDevice) WaitInterrupt(deadline time.Time) (bool, error) {
 		d.lineMasked = false
 		d.unmaskLine()
 	}
-	fired, err := d.interrupt.Wait(deadline)
+	return d.waitEnded(d.interrupt.Wait(deadline))
+}
+
+// ArmAndWait is WaitInterrupt after arm, with fewer system calls. See
+// [eventfd.Event.ArmAndWait].
+func (d *vfioDevice) ArmAndWait(arm func(), deadline time.Time) (bool, error) {
+	// A shared line is masked for each signal, so none may be missed.
+	if InterruptKind(d.kind.Load()) == INTx || d.Err() != nil {
+		arm()
+		return d.WaitInterrupt(deadline)
+	}
+	return d.waitEnded(d.interrupt.ArmAndWait(arm, deadline))
+}
+
+func (d *vfioDevice) waitEnded(fired bool, err error) (bool, error) {
 	if reason := d.Err(); reason != nil {
 		return false, reason
 	}

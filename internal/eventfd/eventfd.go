@@ -12,8 +12,7 @@ import (
 )
 
 // Event is an eventfd that one goroutine waits for in Go's poller, so that the
-// poller readies that goroutine itself. A wait costs one read if the event is
-// already there and two if it has to sleep; a wake-up costs none.
+// poller readies that goroutine itself.
 type Event struct {
 	fd   int
 	file *os.File
@@ -25,8 +24,11 @@ type Event struct {
 	// These belong to the waiter. The functions are made once, to keep
 	// allocation out of the wait.
 	signalled bool
+	unread    uint64 // signals that were reported without reading the count
+	arm       func()
 	tryRead   func(fd uintptr) bool
 	readOnce  func(fd uintptr)
+	sleepOnce func(fd uintptr) bool
 }
 
 // New returns a new event.
@@ -45,10 +47,17 @@ func Adopt(fd int) (*Event, error) {
 	if e.conn, err = e.file.SyscallConn(); err != nil {
 		return nil, errors.Join(err, e.file.Close())
 	}
-	e.readOnce = func(fd uintptr) { e.signalled = drain(fd) }
+	e.readOnce = func(fd uintptr) { e.signalled, e.unread = drain(fd) != e.unread, 0 }
 	e.tryRead = func(fd uintptr) bool {
 		e.readOnce(fd)
 		return e.signalled
+	}
+	e.sleepOnce = func(uintptr) bool {
+		if e.armOnce() {
+			return false
+		}
+		e.unread++
+		return true
 	}
 	return e, nil
 }
@@ -58,7 +67,29 @@ func (e *Event) FD() int { return e.fd }
 
 // Wait reports whether the event was signalled before Wake or the deadline,
 // of which zero means none. It fails once the event is closed.
-func (e *Event) Wait(deadline time.Time) (bool, error) {
+func (e *Event) Wait(deadline time.Time) (bool, error) { return e.wait(deadline, e.tryRead) }
+
+// ArmAndWait calls arm once, whatever happens, and waits for a signal that follows.
+// An earlier signal may be missed, or be reported once more.
+//
+// Wait reads the descriptor twice: the poller forgets what came before a wait. Here
+// the wait has begun when arm runs, and each signal is an edge for the poller, so
+// no read is needed. That halves the system calls for an interrupt.
+func (e *Event) ArmAndWait(arm func(), deadline time.Time) (bool, error) {
+	e.arm = arm
+	defer e.armOnce()
+	return e.wait(deadline, e.sleepOnce)
+}
+
+func (e *Event) armOnce() (called bool) {
+	arm := e.arm
+	if e.arm = nil; arm != nil {
+		arm()
+	}
+	return arm != nil
+}
+
+func (e *Event) wait(deadline time.Time, done func(fd uintptr) bool) (bool, error) {
 	e.waiting.Store(true)
 	defer e.waiting.Store(false)
 	for {
@@ -71,7 +102,7 @@ func (e *Event) Wait(deadline time.Time) (bool, error) {
 			err := e.conn.Control(e.readOnce)
 			return err == nil && e.signalled, err
 		}
-		err := e.conn.Read(e.tryRead)
+		err := e.conn.Read(done)
 		if err == nil {
 			e.woken.Store(false)
 			return true, nil
@@ -79,6 +110,8 @@ func (e *Event) Wait(deadline time.Time) (bool, error) {
 		if !errors.Is(err, os.ErrDeadlineExceeded) {
 			return false, err
 		}
+		e.armOnce()
+		done = e.tryRead // a new wait forgets an edge that has come since
 	}
 }
 

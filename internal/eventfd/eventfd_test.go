@@ -1,6 +1,7 @@
 package eventfd
 
 import (
+	"runtime"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -55,6 +56,62 @@ func TestEventWait(t *testing.T) {
 	}
 }
 
+func TestArmAndWait(t *testing.T) {
+	e, signal := openEvent(t)
+	want := func(what string, arm func(), deadline time.Time, fired bool) {
+		t.Helper()
+		var calls int
+		if got, err := e.ArmAndWait(func() { calls++; arm() }, deadline); got != fired || err != nil || calls != 1 {
+			t.Fatalf("%s: got %v, %v and %d calls of arm, want %v", what, got, err, calls, fired)
+		}
+	}
+	never, soon := time.Time{}, func() time.Time { return time.Now().Add(5 * time.Millisecond) }
+	want("signal at once", signal, never, true)
+	want("signal seen by the poller first", func() { signal(); time.Sleep(5 * time.Millisecond) }, never, true)
+	want("signal later", func() { time.AfterFunc(time.Millisecond, signal) }, never, true)
+	want("those are not reported again", func() {}, soon(), false)
+	want("past the deadline", func() {}, time.Unix(1, 0), false)
+	want("wake", e.Wake, never, false)
+
+	want("one left unread", signal, never, true)
+	signal()
+	if fired, _ := e.Wait(never); !fired {
+		t.Error("Wait missed a signal after one that was not read")
+	}
+
+	_ = e.Close()
+	var armed bool
+	if _, err := e.ArmAndWait(func() { armed = true }, never); err == nil || !armed {
+		t.Errorf("once closed: the error is %v, and armed is %v", err, armed)
+	}
+}
+
+func TestArmAndWaitLosesNothing(t *testing.T) {
+	e, signal := openEvent(t)
+	var signalled atomic.Int64
+	armed := make(chan int64, 1)
+	defer close(armed)
+	go func() {
+		for round := range armed {
+			signalled.Store(round)
+			if round%3 == 0 {
+				e.Wake()
+			} else {
+				signal()
+			}
+		}
+	}()
+	for round := int64(1); round <= 5000; round++ {
+		deadline := time.Now().Add(time.Minute)
+		if _, err := e.ArmAndWait(func() { armed <- round }, deadline); err != nil || time.Now().After(deadline) {
+			t.Fatalf("round %d was lost: %v", round, err)
+		}
+		for signalled.Load() < round { // an earlier signal ended the wait
+			runtime.Gosched()
+		}
+	}
+}
+
 func TestEventLosesNothing(t *testing.T) {
 	e, signal := openEvent(t)
 	const rounds = 5000
@@ -91,6 +148,7 @@ func TestEventWaitDoesNotAllocate(t *testing.T) {
 		_, _ = e.Wait(deadline)
 		e.Wake()
 		_, _ = e.Wait(deadline)
+		_, _ = e.ArmAndWait(signal, deadline)
 	}); allocations != 0 {
 		t.Errorf("got %v allocations", allocations)
 	}

@@ -166,6 +166,15 @@ func (d *Device) WaitInterrupt(deadline time.Time) (bool, error) {
 	return fired, err
 }
 
+// ArmAndWait waits as the VFIO device does.
+func (d *Device) ArmAndWait(arm func(), deadline time.Time) (bool, error) {
+	fired, err := d.interrupt.ArmAndWait(arm, deadline)
+	if reason := d.Err(); reason != nil {
+		return false, reason
+	}
+	return fired, err
+}
+
 // Wake implements [pci.Device].
 func (d *Device) Wake() { d.interrupt.Wake() }
 
