@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -15,7 +16,9 @@ const linkBacklog = 16
 
 // linkWatch is the state of the link, and those who follow it.
 type linkWatch struct {
-	up atomic.Bool // for the packet path
+	// For the packet path.
+	up   atomic.Bool
+	mbps atomic.Int64
 
 	mu       sync.Mutex
 	state    nic.Link
@@ -30,6 +33,7 @@ func (w *linkWatch) set(link nic.Link) bool {
 		return false
 	}
 	w.state = link
+	w.mbps.Store(int64(link.Mbps))
 	w.up.Store(link.Up)
 	for changes := range w.watchers {
 		if len(changes) == cap(changes) {
@@ -42,6 +46,9 @@ func (w *linkWatch) set(link nic.Link) bool {
 	}
 	return true
 }
+
+// bytesIn returns how much the wire carries in d.
+func (w *linkWatch) bytesIn(d time.Duration) int { return int(w.mbps.Load() * d.Microseconds() / 8) }
 
 // Link returns the state of the link.
 func (e *Endpoint) Link() nic.Link {

@@ -33,13 +33,10 @@ type flow struct {
 	payloadSize int
 }
 
-func (f *flow) ipv6() bool { return f.parts.network == header.IPv6ProtocolNumber }
-
 // open lets later segments join pkt, whose headers are given.
 func (m *merger) open(pkt *stack.PacketBuffer, headers []byte, parts frameParts) {
 	tcp := header.TCP(headers[parts.l4:])
-	hasIPOptions := parts.network == header.IPv4ProtocolNumber && parts.l4 != ipOffset+header.IPv4MinimumSize
-	if tcp.Flags() != header.TCPFlagAck || parts.payloadLen() == 0 || hasIPOptions || len(m.flows) == maxFlows {
+	if tcp.Flags() != header.TCPFlagAck || parts.payloadLen() == 0 || parts.hasIPOptions() || len(m.flows) == maxFlows {
 		return
 	}
 	m.flows = append(m.flows, flow{
@@ -79,12 +76,19 @@ func (m *merger) merge(frame []byte, parts frameParts, donated *buffer.View) boo
 	return true
 }
 
+// interrupt ends the growth of the packet of a segment's flow.
+func (m *merger) interrupt(frame []byte, parts frameParts) {
+	if i := m.find(frame, parts); i >= 0 {
+		m.close(i)
+	}
+}
+
 func (m *merger) find(frame []byte, parts frameParts) int {
 	ports := binary.BigEndian.Uint32(frame[parts.l4:])
 	for i := len(m.flows) - 1; i >= 0; i-- {
 		f := &m.flows[i]
 		if f.ports == ports && f.parts.network == parts.network &&
-			bytes.Equal(addresses(f.headers[ipOffset:], f.ipv6()), addresses(frame[ipOffset:], f.ipv6())) {
+			bytes.Equal(addresses(f.headers[ipOffset:], f.parts.ipv6()), addresses(frame[ipOffset:], f.parts.ipv6())) {
 			return i
 		}
 	}
@@ -100,7 +104,7 @@ func (f *flow) continuedBy(frame []byte, parts frameParts) bool {
 		return false
 	}
 	same := func(from, to int) bool { return string(frame[from:to]) == string(f.headers[from:to]) }
-	if f.ipv6() {
+	if f.parts.ipv6() {
 		// Ethernet header, traffic class and flow label; hop limit.
 		if !same(0, ipOffset+4) || !same(ipOffset+7, ipOffset+8) {
 			return false
@@ -116,7 +120,7 @@ func (f *flow) continuedBy(frame []byte, parts frameParts) bool {
 
 func (m *merger) close(i int) {
 	if f := &m.flows[i]; f.payloadSize > f.parts.payloadLen() {
-		setIPLength(f.headers[ipOffset:f.parts.l4], f.ipv6(), f.parts.payload-f.parts.l4+f.payloadSize)
+		setIPLength(f.headers[ipOffset:f.parts.l4], f.parts.ipv6(), f.parts.payload-f.parts.l4+f.payloadSize)
 		f.pkt.GROSegmentSize = uint16(f.parts.payloadLen())
 	}
 	last := len(m.flows) - 1

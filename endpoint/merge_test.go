@@ -60,6 +60,7 @@ func TestMergeRules(t *testing.T) {
 			"no overtaking":    {[][]byte{first, flow.TCP(1000, 1, ack, nil, nil), second}, []int{1000, 0, 1000}},
 			"after short":      {[][]byte{first, flow.TCP(1000, 1, ack, nil, data(10)), flow.TCP(1010, 1, ack, nil, data(10))}, []int{1010, 10}},
 			"duplicate ACKs":   {[][]byte{flow.TCP(0, 1, ack, nil, nil), flow.TCP(0, 1, ack, nil, nil)}, []int{0, 0}},
+			"ACK between":      {[][]byte{first, flow.TCP(1000, 1, ack, nil, nil), flow.TCP(1000, 2, ack, nil, nil), second}, []int{1000, 0, 1000}},
 			"larger than last": {[][]byte{first, flow.TCP(1000, 1, ack, nil, data(1001))}, []int{1000, 1001}},
 		} {
 			var got []int

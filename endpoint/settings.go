@@ -44,11 +44,14 @@ type Settings struct {
 	TXChecksum bool `json:"tx_checksum"`
 	TSO        bool `json:"tso"`
 
-	// GRO merges the TCP segments of one pass before the stack sees them.
+	// GRO merges the TCP segments of one pass before the stack sees them, and
+	// leaves out bare ACKs that a later one outdates.
 	GRO bool `json:"gro"`
 
 	// LargeSend is the most TCP payload that the stack hands over at once, in
-	// bytes; never less than one segment. It applies to new connections.
+	// bytes; never less than one segment. It applies to new connections. Larger
+	// sends cost less CPU, and recover worse from loss. Package rtlstack fits each
+	// connection's sends to its window, and so raises the default to 63900.
 	LargeSend int `json:"large_send"`
 
 	// Promiscuous receives frames for other stations, for captures.

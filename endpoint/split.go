@@ -27,6 +27,10 @@ type frameParts struct {
 
 func (p frameParts) payloadLen() int { return p.end - p.payload }
 
+func (p frameParts) ipv6() bool { return p.network == header.IPv6ProtocolNumber }
+
+func (p frameParts) hasIPOptions() bool { return !p.ipv6() && p.l4 != ipOffset+header.IPv4MinimumSize }
+
 // split parses a frame that has at least an Ethernet header.
 func split(frame []byte) frameParts {
 	opaque := frameParts{network: header.Ethernet(frame).Type(), payload: len(frame), end: len(frame)}
@@ -79,11 +83,10 @@ func (p frameParts) vouchedFor(frame []byte, verdict nic.Verified) bool {
 
 func (p frameParts) tcpChecksumsValid(frame []byte) bool {
 	ip := frame[ipOffset:p.l4]
-	ipv6 := p.network == header.IPv6ProtocolNumber
-	if !ipv6 && !header.IPv4(ip).IsChecksumValid() {
+	if !p.ipv6() && !header.IPv4(ip).IsChecksumValid() {
 		return false
 	}
-	return checksum.Checksum(frame[p.l4:p.end], tcpPseudoSum(ip, ipv6, p.end-p.l4)) == 0xffff
+	return checksum.Checksum(frame[p.l4:p.end], tcpPseudoSum(ip, p.ipv6(), p.end-p.l4)) == 0xffff
 }
 
 // addresses returns the source and destination of an IP header, which lie side

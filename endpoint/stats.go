@@ -16,6 +16,7 @@ type Stats struct {
 	RXLoanRefused      uint64 `json:"rx_loan_refused" help:"Frames copied because no buffer could be spared for a loan"`
 	RXRecycled         uint64 `json:"rx_recycled" help:"RX refills that took a TX-completed buffer"`
 	RXMerged           uint64 `json:"rx_merged" help:"TCP segments that GRO merged into an earlier one"`
+	RXACKsMerged       uint64 `json:"rx_acks_merged" help:"Bare ACKs that GRO left out in favour of a later one"`
 	RXChecksumOffloads uint64 `json:"rx_checksum_offloads" help:"Frames accepted on the chip's checksum verdict"`
 
 	RXDroppedFragment uint64 `json:"rx_dropped_fragment" help:"RX descriptors dropped for not holding a whole frame"`
@@ -57,7 +58,7 @@ type Stats struct {
 
 	RXRingSize    uint64 `json:"rx_ring_size" kind:"gauge" help:"Entries in the RX ring"`
 	TXRingSize    uint64 `json:"tx_ring_size" kind:"gauge" help:"Entries in the TX ring"`
-	TXRingUsed    uint64 `json:"tx_ring_used" kind:"gauge" help:"Buffers queued in the TX ring"`
+	TXRingUsed    uint64 `json:"tx_ring_used" kind:"gauge" help:"Buffers in the TX ring, or waiting for their turn in it"`
 	BuffersTotal  uint64 `json:"buffers_total" kind:"gauge" help:"Buffers in the pool"`
 	BuffersFree   uint64 `json:"buffers_free" kind:"gauge" help:"Buffers that nobody holds"`
 	BuffersOnLoan uint64 `json:"buffers_on_loan" kind:"gauge" help:"Buffers that the stack holds"`
@@ -87,7 +88,7 @@ func (e *Endpoint) Stats() Stats {
 	e.rx.mu.Unlock()
 	e.tx.mu.Lock()
 	tx := e.tx.counts
-	e.tx.mu.Unlock()
+	e.unlockTX()
 
 	link, settings, pool, events := e.Link(), e.Settings(), e.pool.Stats(), &e.events
 	s := Stats{
@@ -101,6 +102,7 @@ func (e *Endpoint) Stats() Stats {
 		RXLoanRefused:      rx.loanRefused,
 		RXRecycled:         pool.Recycled,
 		RXMerged:           rx.merged,
+		RXACKsMerged:       rx.acksMerged,
 		RXChecksumOffloads: rx.checksumOffloads,
 
 		RXDroppedFragment: events.count(eventRXFragment),

@@ -34,8 +34,8 @@ func (e *Endpoint) Tune(change func(*Settings)) error {
 	config := settings.cardConfig()
 	if e.card.NeedsRestart(config) {
 		e.drainTX()
-		defer e.noteEmptiedRing(e.card.TXPending())
 	}
+	defer e.noteEmptiedRing()
 	if err := e.card.Configure(config); err != nil {
 		return fmt.Errorf("endpoint: the settings are unchanged: %w", err)
 	}

@@ -29,8 +29,12 @@ func (r *rig) write(packets ...*stack.PacketBuffer) tcpip.Error {
 	return err
 }
 
+func packetOf(frame []byte) *stack.PacketBuffer {
+	return stack.NewPacketBuffer(stack.PacketBufferOptions{Payload: buffer.MakeWithData(frame)})
+}
+
 func rawPacket(size int) *stack.PacketBuffer {
-	return stack.NewPacketBuffer(stack.PacketBufferOptions{Payload: buffer.MakeWithData(wiretest.Raw(wiretest.PeerMAC, 1, size))})
+	return packetOf(wiretest.Raw(wiretest.PeerMAC, 1, size))
 }
 
 func (r *rig) writeRaw(size int) {

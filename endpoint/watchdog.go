@@ -50,13 +50,14 @@ var faultEvents = map[nic.Fault]event{
 	nic.FaultTXHang:        eventTXHang,
 }
 
-// wait sleeps until an interrupt, a wake-up or the watchdog's next duty.
+// wait sleeps until an interrupt, a wake-up or the watchdog's next duty. While a
+// reset is due, the interrupt stays masked.
 func (p *poller) wait() (interrupted bool, err error) {
 	w := &p.watchdog
 	if w.fault != 0 {
 		return p.dev.WaitInterrupt(w.nextReset)
 	}
-	interrupted, err = p.dev.WaitInterrupt(w.nextCheck)
+	interrupted, err = p.unmaskAndWait(w.nextCheck)
 	if interrupted || err != nil || time.Now().Before(w.nextCheck) {
 		return interrupted, err
 	}
@@ -84,7 +85,7 @@ func (p *poller) wait() (interrupted bool, err error) {
 
 // txOwed reports whether the chip has frames that it should be sending.
 func (p *poller) txOwed() bool {
-	p.tryReclaimTX()
+	p.tryAdvanceTX()
 	return p.tx.pending.Load() > 0 && p.link.up.Load()
 }
 
@@ -178,7 +179,7 @@ func (p *poller) refresh() {
 }
 
 func (p *poller) recoverFrom(fault nic.Fault) error {
-	defer p.noteEmptiedRing(p.card.TXPending())
+	defer p.noteEmptiedRing()
 	return p.card.Recover(fault)
 }
 
