@@ -15,6 +15,7 @@ import (
 	"github.com/rtlstack/rtlstack/internal/dns"
 	"github.com/rtlstack/rtlstack/internal/netconf"
 	"github.com/rtlstack/rtlstack/internal/netstack"
+	"github.com/rtlstack/rtlstack/internal/sockets"
 	"github.com/rtlstack/rtlstack/pci"
 )
 
@@ -197,14 +198,21 @@ func (c Config) checkCard() error {
 		return nil
 	}
 	settings := endpoint.DefaultSettings()
-	c.Tune(&settings)
+	c.tune(&settings)
 	return endpoint.WidestLimits().Check(settings)
+}
+
+func (c Config) tune(s *endpoint.Settings) {
+	s.LargeSend = sockets.LargeSend(s.LargeSend)
+	if c.Tune != nil {
+		c.Tune(s)
+	}
 }
 
 func (c Config) cardOptions() endpoint.Options {
 	return endpoint.Options{
 		Logger:       c.Logger,
-		Tune:         c.Tune,
+		Tune:         c.tune,
 		MAC:          c.MAC,
 		VLAN:         c.VLAN,
 		PoolBuffers:  c.PoolBuffers,

@@ -140,7 +140,10 @@ func StartEndpoint(dev pci.Device, changes tuning.Changes) (*endpoint.Endpoint, 
 	if err != nil {
 		return nil, errors.Join(err, dev.Close())
 	}
-	e, err := endpoint.New(dev, endpoint.Options{Tune: tune, FirmwareDirs: []string{}})
+	e, err := endpoint.New(dev, endpoint.Options{FirmwareDirs: []string{}, Tune: func(s *endpoint.Settings) {
+		s.LargeSend = sockets.LargeSend(s.LargeSend) // as the root package does
+		tune(s)
+	}})
 	if err != nil {
 		return nil, err
 	}
