@@ -1,7 +1,10 @@
 package nic
 
 // On amd64 a device sees stores in program order, and loads are not reordered.
-// The atomic accesses to a descriptor's status keep the compiler in order.
+// Only the compiler has to be kept in order: by this call, and by the atomic
+// loads of a descriptor's status.
 
+//go:noinline
 func writeBarrier() {}
-func readBarrier()  {}
+
+func readBarrier() {}
