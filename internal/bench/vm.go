@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
+	"net/http"
 	"os"
 	"strings"
 	"syscall"
@@ -160,8 +162,26 @@ func vmLoad(w workload) job[*guest] {
 		g.results[[2]string{g.driver, w.name}] = result
 		s.progress(w.name+" "+g.driver, fmt.Sprintf("%.0f %s; a frame: %.3f register accesses, %.4f interrupts; %d missed",
 			rate, vmUnit(w.name), result.accesses, result.interrupts, after.Missed-before.Missed))
-		return traffic.Stop()
+		return errors.Join(g.saveProfile(s.profile("vm-"+w.name+"."+g.driver), s.Duration), traffic.Stop())
 	}}
+}
+
+// saveProfile profiles the guest's server for about d, unless path is empty.
+func (g *guest) saveProfile(path string, d time.Duration) error {
+	if path == "" {
+		return nil
+	}
+	client := http.Client{Transport: &http.Transport{DialContext: g.peer.DialContext, DisableKeepAlives: true}, Timeout: d + lan.Patience}
+	answer, err := client.Get(fmt.Sprintf("http://%v/profile?seconds=%.0f", lan.Guest4.Addr(), max(d.Seconds(), 1)))
+	if err != nil {
+		return fmt.Errorf("bench: profiling the guest: %w", err)
+	}
+	defer answer.Body.Close()
+	profile, err := io.ReadAll(answer.Body)
+	if err != nil || answer.StatusCode != http.StatusOK {
+		return errors.Join(fmt.Errorf("bench: profiling the guest: %s", answer.Status), err)
+	}
+	return os.WriteFile(path, profile, 0o644)
 }
 
 func vmUnit(workload string) string {

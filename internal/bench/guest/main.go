@@ -8,6 +8,8 @@ import (
 	"flag"
 	"fmt"
 	"net"
+	"net/http"
+	"net/http/pprof"
 	"net/netip"
 	"os"
 	"os/signal"
@@ -74,6 +76,14 @@ func serve(ctx context.Context, listen func(network, address string) (net.Listen
 		return err
 	}
 	server := echo.NewServer()
+	handler := server.Handler
+	server.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Path == "/profile" {
+			pprof.Profile(w, r)
+		} else {
+			handler.ServeHTTP(w, r)
+		}
+	})
 	context.AfterFunc(ctx, func() { server.Close() })
 	fmt.Println("listening")
 	if err := server.Serve(ln); ctx.Err() == nil {
