@@ -1,6 +1,10 @@
 package endpoint
 
 import (
+	"math"
+	"runtime"
+
+	"golang.org/x/sys/cpu"
 	"gvisor.dev/gvisor/pkg/buffer"
 	"gvisor.dev/gvisor/pkg/tcpip/checksum"
 	"gvisor.dev/gvisor/pkg/tcpip/header"
@@ -8,6 +12,15 @@ import (
 
 	"github.com/rtlstack/rtlstack/nic"
 )
+
+// longestCopy keeps clear of a slow path in Go's copy: on an x86 without AVX, as
+// most Atoms and Celerons are, it moves unaligned runs above 2 KiB byte by byte.
+var longestCopy = func() int {
+	if runtime.GOARCH == "amd64" && !cpu.X86.HasAVX {
+		return 2 << 10
+	}
+	return math.MaxInt
+}()
 
 // cursor reads through a packet's views without cloning them.
 type cursor struct {
@@ -36,7 +49,7 @@ func (c *cursor) advance() bool {
 
 func (c *cursor) read(dst []byte) {
 	for len(dst) > 0 && (len(c.unread) > 0 || c.advance()) {
-		n := copy(dst, c.unread)
+		n := copy(dst[:min(len(dst), longestCopy)], c.unread)
 		dst, c.unread = dst[n:], c.unread[n:]
 	}
 }
