@@ -12,6 +12,9 @@ import (
 	"syscall"
 	"time"
 
+	"gvisor.dev/gvisor/pkg/tcpip"
+	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
+
 	"github.com/rtlstack/rtlstack/internal/bench/load"
 	"github.com/rtlstack/rtlstack/internal/vmrig"
 	"github.com/rtlstack/rtlstack/internal/vmrig/lan"
@@ -21,6 +24,10 @@ import (
 // VMCaveat goes with the figures of [MeasureVM].
 const VMCaveat = "The guest has one emulated core, and each register access and interrupt crosses a socket to the model. " +
 	"That distorts every rate. The counts per frame are the drivers' own, though they too depend on how large the batches get."
+
+// vmSendBuffer keeps the source ahead of either driver. With the peer's usual buffer
+// it waits for each ACK, and Linux takes ten times the interrupts.
+const vmSendBuffer = 1 << 20
 
 var vmLoads = []job[*guest]{vmLoad(echoes), vmLoad(bulkIn), vmLoad(bulkOut)}
 
@@ -63,6 +70,10 @@ func MeasureVM(cfg Config) (_ *Report, err error) {
 		return nil, err
 	}
 	defer g.peer.Close()
+	if failed := g.peer.Stack.SetTransportProtocolOption(tcp.ProtocolNumber,
+		&tcpip.TCPSendBufferSizeRangeOption{Min: tcp.MinBufferSize, Default: vmSendBuffer, Max: vmSendBuffer}); failed != nil {
+		return nil, fmt.Errorf("bench: sizing the source's send buffer: %v", failed)
+	}
 	g.cable = sim.Connect(g.card, g.peer.End)
 	if g.Machine, err = vmrig.Boot(context.Background(), image, vmrig.Config{Cards: []*sim.Card{g.card}}); err != nil {
 		return nil, err
