@@ -3,6 +3,7 @@ package endpoint
 import (
 	"runtime"
 	"slices"
+	"strconv"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -35,6 +36,22 @@ func TestTwoPollLimits(t *testing.T) {
 			trace := stop()
 			if interrupts := r.Stats().Interrupts - before.Interrupts; !slices.Equal(trace.Batches, tc.want) || trace.Recent[0].Received != 8 || interrupts != 1 {
 				t.Errorf("passes by size: %v, want %v; %d interrupts", trace.Batches, tc.want, interrupts)
+			}
+		})
+	}
+}
+
+func TestPollingReadsTheStatusNowAndThen(t *testing.T) {
+	for passes, want := range map[int]uint64{1: 1, maxUnacknowledged + 1: 1, maxUnacknowledged + 2: 2, 20: 3} {
+		bubble(t, strconv.Itoa(passes), func(t *testing.T) {
+			r := newRig(t, sim.Config{}, Options{Tune: func(s *Settings) { s.PollBudget, s.Moderation = 4, ModerationOff }})
+			synctest.Wait()
+			stop, before := r.TracePolls(), r.model.Counts()
+			r.sendAtOnce(slices.Repeat([][]byte{wiretest.Raw(r.mac(), 1, 60)}, 4*passes-1)...)
+			synctest.Wait()
+			after := r.model.Counts()
+			if reads, trace := after.RegisterReads-before.RegisterReads, stop(); reads != want || len(trace.Recent) != passes || after.Interrupts-before.Interrupts != 1 {
+				t.Errorf("%d passes took %d register reads and %d interrupts", len(trace.Recent), reads, after.Interrupts-before.Interrupts)
 			}
 		})
 	}

@@ -7,7 +7,7 @@
 // The packet path takes no locks, so a [Card] has two sides, and the caller lets
 // one goroutine at a time into each:
 //
-//   - The RX side: Receive, Refill, RXReady, Check and the interrupt methods.
+//   - The RX side: Receive, Refill, RXReady, RXHolds, Check and the interrupt methods.
 //   - The TX side: Transmit, Reclaim, TXPending and the offload queries.
 //
 // Start, Configure, Recover and Close need both sides to themselves. The other
