@@ -75,7 +75,7 @@ func defaultsFor(chip nic.Chip) Settings {
 		Copybreak:       1024,
 		RXRing:          1024,
 		TXRing:          1024,
-		PollBudget:      64,
+		PollBudget:      256,
 		PollThreshold:   48,
 		Moderation:      ModerationAdaptive,
 		ModerationDelay: 280 * time.Microsecond,

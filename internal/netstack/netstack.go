@@ -127,7 +127,7 @@ func (s *Stack) setOptions() tcpip.Error {
 			return err
 		}
 	}
-	// UDP's default holds under two passes of the poll loop.
+	// UDP's default holds under half of a full pass of the poll loop.
 	return s.SetOption(tcpip.ReceiveBufferSizeOption{Min: stack.MinBufferSize, Default: receiveBuffer, Max: maxBuffer})
 }
 
