@@ -14,6 +14,7 @@ var (
 	duplex    = workload{name: "duplex", shape: load.Shape{Upload: true, Download: true}}
 	echoes    = workload{name: "http", shape: load.Shape{Connections: 64, InFlight: 64}}
 	oneByOne  = workload{name: "latency", shape: load.Shape{Connections: 1, InFlight: 1}}
+	underLoad = workload{name: "loaded", shape: load.Shape{Download: true, Connections: 1, InFlight: 1}}
 	lossyIn   = workload{name: "loss-rx", shape: bulkIn.shape, loss: 0.01, slow: true}
 	lossyOut  = workload{name: "loss-tx", shape: bulkOut.shape, loss: 0.01, slow: true}
 	noTraffic = workload{name: "idle"}
@@ -28,6 +29,7 @@ var measurements = []job[*Report]{
 	{"interrupts", (*session).interrupts},
 	{"duplex", (*session).duplex},
 	{"latency", (*session).latency},
+	{"loaded", (*session).loaded},
 	{"loss", (*session).loss},
 	{"starved", (*session).starved},
 	{"idle", (*session).idle},
@@ -143,6 +145,17 @@ func (s *session) latency(r *Report) error {
 		r.note(p.name+"_us", ours)
 		r.note(p.name+"_us_fdbased", theirs)
 	}
+	return nil
+}
+
+// loaded has no peer: fdbased would leave the queueing to its host's kernel.
+func (s *session) loaded(r *Report) error {
+	results, err := s.race(underLoad, s.ours())
+	if err != nil {
+		return err
+	}
+	r.note("loaded_latency_p50_us", roundTrip(results[0], 0.5))
+	r.note("loaded_latency_p99_us", roundTrip(results[0], 0.99))
 	return nil
 }
 
