@@ -62,8 +62,9 @@ func (d *vfioDevice) WaitInterrupt(deadline time.Time) (bool, error) {
 	return d.waitEnded(d.interrupt.Wait(deadline))
 }
 
-// ArmAndWait is WaitInterrupt after arm, with fewer system calls. See
-// [eventfd.Event.ArmAndWait].
+var _ eventfd.Armer = (*vfioDevice)(nil)
+
+// ArmAndWait is WaitInterrupt after arm, with fewer system calls.
 func (d *vfioDevice) ArmAndWait(arm func(), deadline time.Time) (bool, error) {
 	// A shared line is masked for each signal, so none may be missed.
 	if InterruptKind(d.kind.Load()) == INTx || d.Err() != nil {

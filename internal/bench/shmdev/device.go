@@ -41,7 +41,10 @@ type Device struct {
 	nextDMA  int
 }
 
-var _ pci.Device = (*Device)(nil)
+var (
+	_ pci.Device    = (*Device)(nil)
+	_ eventfd.Armer = (*Device)(nil)
+)
 
 // Open opens a [Slot] by its two inherited descriptors. The memory stays mapped
 // for the life of the process.
@@ -166,7 +169,7 @@ func (d *Device) WaitInterrupt(deadline time.Time) (bool, error) {
 	return fired, err
 }
 
-// ArmAndWait waits as the VFIO device does.
+// ArmAndWait implements [eventfd.Armer].
 func (d *Device) ArmAndWait(arm func(), deadline time.Time) (bool, error) {
 	fired, err := d.interrupt.ArmAndWait(arm, deadline)
 	if reason := d.Err(); reason != nil {
