@@ -101,6 +101,7 @@ func TestACKsWaitOnlyBehindTheirOwnBacklog(t *testing.T) {
 			flow := wiretest.Flow{To: r.mac(), SrcPort: tc.port}
 			var got []uint32
 			var longest time.Duration
+			before := r.model.Counts().Interrupts
 			for n := range uint32(count) {
 				r.send(flow.TCP(7, n+1, ack, nil, nil))
 				time.Sleep(gap)
@@ -109,6 +110,10 @@ func TestACKsWaitOnlyBehindTheirOwnBacklog(t *testing.T) {
 			}
 			if len(got) < tc.least || len(got) > tc.most || longest > tc.longest {
 				t.Errorf("the stack got %v, and fell %v behind", got, longest)
+			}
+			// Too few frames come for moderation to pay, but the wire is busy anyway.
+			if interrupts := r.model.Counts().Interrupts - before; (interrupts > count/2) != (r.Settings().Moderation == ModerationOff) {
+				t.Errorf("%d interrupts", interrupts)
 			}
 			time.Sleep(ackHold + 4*gap)
 			if got = append(got, ackNumbers(t, r.delivered())...); got[len(got)-1] != count {

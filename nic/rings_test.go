@@ -81,12 +81,12 @@ func TestVLANTags(t *testing.T) {
 
 func TestShortFramesArePaddedWithZeros(t *testing.T) {
 	eachChip(t, func(t *testing.T, r *rig) {
-		ptp := wiretest.Flow{To: wiretest.PeerMAC, DstPort: 319}.UDP([]byte{1})
-		for _, frame := range [][]byte{wiretest.Raw(wiretest.PeerMAC, 1, 15), ptp} {
+		ptp := wiretest.Flow{To: wiretest.PeerMAC, DstPort: 319}
+		for i, frame := range [][]byte{wiretest.Raw(wiretest.PeerMAC, 1, 15), ptp.UDP([]byte{1}), ptp.UDP(make([]byte, 28))} {
 			r.exchange(200) // leaves its bytes in the next buffer
 			r.transmit(r.outgoing(frame, nic.Offload{}))
-			size := 60
-			if strings.HasPrefix(r.Chip().Name, "8125") && len(frame) == len(ptp) {
+			size := max(60, len(frame))
+			if strings.HasPrefix(r.Chip().Name, "8125") && i > 0 {
 				size = 14 + 20 + 47
 			}
 			if got := wiretest.Receive(t, r.peer); !bytes.Equal(got, append(frame, make([]byte, size-len(frame))...)) {
