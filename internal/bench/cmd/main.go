@@ -27,7 +27,7 @@ type mode struct {
 }
 
 var modes = map[string]mode{
-	"run":   {bench.Measurements(), 5, 1500 * time.Millisecond, "build/bench.json", measure},
+	"run":   {bench.Measurements(), 11, 750 * time.Millisecond, "build/bench.json", measure},
 	"sweep": {bench.Sweeps(), 3, time.Second, "build/plots", sweep},
 	"vm":    {bench.VMMeasurements(), 3, 4 * time.Second, "build/bench-vm.json", measureVM},
 }
