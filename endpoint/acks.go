@@ -95,7 +95,7 @@ func (e *Endpoint) releaseACK(i int) {
 // passes, which is why the ACKs that stay need no timer.
 func (e *Endpoint) releaseACKs(s *Settings) {
 	var now time.Time
-	cushion := int64(e.link.bytesIn(ackCushion + s.ModerationDelay))
+	cushion := max(int64(e.link.bytesIn(ackCushion+s.ModerationDelay)), e.tx.queue.stretch.Load())
 	for i := len(e.rx.acks) - 1; i >= 0; i-- {
 		k := &e.rx.acks[i]
 		if s.Moderation == ModerationOff || s.BusyPoll || e.tx.queue.lanes[k.lane].unsent.Load() <= cushion {

@@ -16,6 +16,11 @@ const (
 
 	// turnBytes is what a flow may send in one turn.
 	turnBytes = 16 << 10
+
+	// A late poll loop raises the ring's limit, to at most maxStretch times. That
+	// wears off by one byte for every stretchDecay that are sent.
+	maxStretch   = 16
+	stretchDecay = 128
 )
 
 // laneID names the lane of a flow. Flows that hash alike share one.
@@ -55,7 +60,8 @@ func laneOf(frame []byte) laneID {
 // the ring gets only enough to keep the wire busy. The rest waits here, in order
 // within a flow, and the flows take turns by bytes (deficit round robin).
 type fairQueue struct {
-	limit   int            // bytes on the ring from which frames wait
+	limit   int            // bytes on the ring from which frames wait, while the poll loop is punctual
+	stretch atomic.Int64   // twice the most bytes that the chip has lately sent between two looks
 	ready   []nic.Outgoing // for the ring, and already counted as on it
 	buffers int            // waiting, ready or on the ring
 	onRing  atomic.Int64   // bytes
@@ -103,7 +109,13 @@ func (q *fairQueue) add(id laneID, parts ...nic.Outgoing) {
 	l.waiting += len(parts)
 }
 
-func (q *fairQueue) hasRoom() bool { return q.onRing.Load() < int64(q.limit) }
+func (q *fairQueue) hasRoom() bool { return q.onRing.Load() < max(int64(q.limit), q.stretch.Load()) }
+
+// noteProgress takes the bytes sent since the last look. In a program that keeps
+// all cores busy the poll loop runs every 10 ms or so, and the ring has to last.
+func (q *fairQueue) noteProgress(bytes int64) {
+	q.stretch.Store(min(max(q.stretch.Load()-bytes/stretchDecay, 2*bytes), maxStretch*int64(q.limit)))
+}
 
 // line puts a lane at the end of the line.
 func (q *fairQueue) line(l *lane) {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"math/rand/v2"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -124,10 +125,15 @@ func newBackloggedRig(t *testing.T, chip string, mode sim.Modes, sends int) *rig
 	r.cable.Set(sim.Conditions{Paced: true})
 	r.Attach(r.got)
 	r.awaitLink(true)
+	r.writeBacklog(sends)
+	return r
+}
+
+func (r *rig) writeBacklog(sends int) {
+	r.t.Helper()
 	for range sends {
 		r.check(r.write(largePacket(false, 0, make([]byte, backlogSend), 1400, backlogSend)))
 	}
-	return r
 }
 
 func TestSmallFrameOvertakesABacklog(t *testing.T) {
@@ -158,6 +164,47 @@ func TestSmallFrameOvertakesABacklog(t *testing.T) {
 				}
 			})
 		}
+	}
+}
+
+func TestRingStretchesForALatePollLoop(t *testing.T) {
+	bubble(t, "8168h", func(t *testing.T) {
+		const sends, wireTime = 240, 127 * time.Millisecond
+		r := newBackloggedRig(t, "8168h", sim.Mode1000Full, 0)
+		r.peer.Handle(func([]byte) {})
+		var late atomic.Bool
+		late.Store(true)
+		r.Attach(dispatcherFunc(func() {
+			if late.Load() {
+				r.send(wiretest.Raw(r.mac(), 1, 60))
+				time.Sleep(10 * time.Millisecond)
+			}
+		}))
+		r.send(wiretest.Raw(r.mac(), 1, 60))
+		start := time.Now()
+		r.writeBacklog(sends)
+		for r.model.Counts().Sent < sends*45 && time.Since(start) < time.Second {
+			time.Sleep(time.Millisecond)
+		}
+		// The share doubles with each pass, and unstretched this takes half a second.
+		if took := time.Since(start); took > wireTime+60*time.Millisecond {
+			t.Errorf("with a pass every 10 ms, sending took %v", took)
+		}
+		late.Store(false)
+		time.Sleep(time.Second)
+	})
+}
+
+func TestStretchWearsOff(t *testing.T) {
+	q := &fairQueue{limit: 1000}
+	q.onRing.Store(1000)
+	q.noteProgress(1 << 30)
+	var sent int
+	for ; q.hasRoom(); sent += stretchDecay {
+		q.noteProgress(stretchDecay)
+	}
+	if want := (maxStretch - 1) * 1000 * stretchDecay; sent != want {
+		t.Errorf("the limit was back after %d bytes, want %d", sent, want)
 	}
 }
 
