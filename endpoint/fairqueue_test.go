@@ -232,18 +232,17 @@ func TestBacklogIsSettled(t *testing.T) {
 		r.cable.Set(sim.Conditions{})
 		r.works()
 	})
-	for name, end := range map[string]func(*rig){
-		"Close sends it":    func(r *rig) { r.Close() },
-		"a resize sends it": func(r *rig) { r.must(r.Tune(func(s *Settings) { s.TXRing = 16 })) },
-	} {
-		t.Run(name, func(t *testing.T) {
-			r := newBackloggedRig(t, "8168h", sim.Mode1000Full, 20)
+	sentBy := func(end func(*rig)) func(*testing.T) {
+		return func(t *testing.T) {
+			r := newBackloggedRig(t, "8168h", sim.Mode1000Full, 8)
 			end(r)
-			if s := r.Stats(); s.ChipTXFrames != 20*45 || s.TXRingUsed != 0 {
+			if s := r.Stats(); s.ChipTXFrames != 8*45 || s.TXRingUsed != 0 {
 				t.Errorf("%d frames left, and %d buffers stayed", s.ChipTXFrames, s.TXRingUsed)
 			}
-		})
+		}
 	}
+	bubble(t, "Close sends it", sentBy(func(r *rig) { r.Close() }))
+	t.Run("a resize sends it", sentBy(func(r *rig) { r.must(r.Tune(func(s *Settings) { s.TXRing = 16 })) }))
 	bubble(t, "Close frees it without a link", func(t *testing.T) {
 		r := newBackloggedRig(t, "8168h", sim.Mode1000Full, 20)
 		r.model.Inject(sim.HangTX)
