@@ -1,7 +1,6 @@
 package endpoint
 
 import (
-	"bytes"
 	"encoding/binary"
 	"time"
 
@@ -45,8 +44,7 @@ func isBareACK(frame []byte, parts frameParts) bool {
 }
 
 func (k *keptACK) sameFlow(frame []byte, parts frameParts) bool {
-	return k.ports == binary.BigEndian.Uint32(frame[parts.l4:]) && k.parts.network == parts.network &&
-		bytes.Equal(addresses(k.frame[ipOffset:], parts.ipv6()), addresses(frame[ipOffset:], parts.ipv6()))
+	return k.ports == binary.BigEndian.Uint32(frame[parts.l4:]) && sameHosts(k.frame[:], k.parts, frame, parts)
 }
 
 // outdatedBy reports whether a bare ACK of the flow acknowledges more. Duplicates

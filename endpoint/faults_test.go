@@ -39,9 +39,7 @@ var curable = []struct {
 func (r *rig) works() {
 	r.t.Helper()
 	r.awaitLink(true)
-	r.got.mu.Lock()
-	r.got.all = nil
-	r.got.mu.Unlock()
+	r.delivered()
 	if got := r.deliveries(r.flow(false).UDP(make([]byte, 1000))); len(got) != 1 {
 		r.t.Fatalf("one frame gave %d packets", len(got))
 	}

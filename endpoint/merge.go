@@ -1,7 +1,6 @@
 package endpoint
 
 import (
-	"bytes"
 	"encoding/binary"
 	"math"
 
@@ -87,8 +86,7 @@ func (m *merger) find(frame []byte, parts frameParts) int {
 	ports := binary.BigEndian.Uint32(frame[parts.l4:])
 	for i := len(m.flows) - 1; i >= 0; i-- {
 		f := &m.flows[i]
-		if f.ports == ports && f.parts.network == parts.network &&
-			bytes.Equal(addresses(f.headers[ipOffset:], f.parts.ipv6()), addresses(frame[ipOffset:], f.parts.ipv6())) {
+		if f.ports == ports && sameHosts(f.headers, f.parts, frame, parts) {
 			return i
 		}
 	}

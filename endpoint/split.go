@@ -1,6 +1,7 @@
 package endpoint
 
 import (
+	"bytes"
 	"encoding/binary"
 
 	"gvisor.dev/gvisor/pkg/tcpip"
@@ -96,6 +97,12 @@ func addresses(ip []byte, ipv6 bool) []byte {
 		return ip[8:header.IPv6MinimumSize]
 	}
 	return ip[12:header.IPv4MinimumSize]
+}
+
+// sameHosts reports whether two frames go between the same IP addresses.
+func sameHosts(a []byte, aParts frameParts, b []byte, bParts frameParts) bool {
+	return aParts.network == bParts.network &&
+		bytes.Equal(addresses(a[ipOffset:], aParts.ipv6()), addresses(b[ipOffset:], bParts.ipv6()))
 }
 
 // tcpPseudoSum sums the pseudo-header of a TCP segment of length bytes.

@@ -162,16 +162,15 @@ func (d *Device) WaitInterrupt(deadline time.Time) (bool, error) {
 	if err := d.Err(); err != nil {
 		return false, err
 	}
-	fired, err := d.interrupt.Wait(deadline)
-	if reason := d.Err(); reason != nil {
-		return false, reason
-	}
-	return fired, err
+	return d.waitEnded(d.interrupt.Wait(deadline))
 }
 
 // ArmAndWait implements [eventfd.Armer].
 func (d *Device) ArmAndWait(arm func(), deadline time.Time) (bool, error) {
-	fired, err := d.interrupt.ArmAndWait(arm, deadline)
+	return d.waitEnded(d.interrupt.ArmAndWait(arm, deadline))
+}
+
+func (d *Device) waitEnded(fired bool, err error) (bool, error) {
 	if reason := d.Err(); reason != nil {
 		return false, reason
 	}
